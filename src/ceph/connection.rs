@@ -184,7 +184,13 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         // SAFETY: every pool and image holds an `Arc` of this, so none is left.
-        unsafe { sys::rados_shutdown(self.handle) }
+        unsafe { sys::rados_shutdown(self.handle) };
+        // Its memory lay between that of other connections, where glibc would keep it: 40 KiB more for each key seen.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it takes the allocator's own locks, and touches only free memory.
+        unsafe {
+            libc::malloc_trim(0)
+        };
     }
 }
 
