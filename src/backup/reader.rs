@@ -50,6 +50,8 @@ impl Reader {
                 [FROM] => reader.heading.from = Some(reader.text()?),
                 [TO] => match reader.text()? {
                     text if text.starts_with(MANIFEST_MARK) => reader.take_manifest(&text[MANIFEST_MARK.len()..])?,
+                    // Otherwise a damaged manifest would pass for a name, and the file for one with no checksum.
+                    _ if reader.heading.to.is_some() => return Err(reader.damaged("its manifest has no mark")),
                     text => reader.heading.to = Some(text),
                 },
                 [SIZE] => {
@@ -193,6 +195,15 @@ mod tests {
             assert!(read(&STORED[..end]).unwrap_err().message.contains("the file is truncated"), "{end}");
         }
         assert!(read(&STORED.repeat(2)).unwrap_err().message.contains("goes on after"));
+    }
+
+    #[test]
+    fn a_file_without_its_checksum_is_refused_whatever_became_of_its_manifest() {
+        let find = |mark: &str| STORED.windows(mark.len()).position(|window| window == mark.as_bytes()).unwrap();
+        let mut cut = [&STORED[..find(CHECKSUM_MARK) - 5], &[END]].concat();
+        assert!(read(&cut).unwrap_err().message.contains("is damaged: a record is of no known kind"));
+        cut[find(MANIFEST_MARK)] ^= 1;
+        assert!(read(&cut).unwrap_err().message.contains("is damaged: its manifest has no mark"));
     }
 
     proptest! {
