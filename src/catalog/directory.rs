@@ -78,6 +78,18 @@ pub trait Named: Copy {
 
     fn noun(self) -> &'static str;
 
+    /// Where the record is.
+    fn object(self, uuid: Uuid) -> String {
+        format!("{}{uuid}", self.prefixes().1)
+    }
+
+    fn remove(self, pool: &Pool, uuid: Uuid) -> Result<()> {
+        let object = self.object(uuid);
+        pool.write(&object, Write::existing().remove(), format_args!("removing the record {object}"))
+            .if_exists()
+            .map(drop)
+    }
+
     /// The instance whose directory an object is.
     fn instance_of(self, object: &str) -> Option<&str> {
         object.strip_prefix(self.prefixes().0)

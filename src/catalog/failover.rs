@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, sync::Arc};
 
-use super::{Caller, Catalog, Journal, Provisioned, Session, VolumeId};
+use super::{Caller, Catalog, Journal, Provisioned, Session, VolumeId, lookup::label_of_copy};
 use crate::{
     ceph::ImageRef,
     config::{Cluster, Parameters, Strings},
@@ -52,8 +52,7 @@ impl Catalog {
             let Some(pool) = session.pool_by_id(id.pool)? else { return Ok(Standing::Absent) };
             match Journal::Volumes.read(&pool, id.uuid)? {
                 Some(record) => pool.find_image(&record.image)?.as_ref().map_or(Ok(Standing::Alone), Standing::of),
-                None if session.check_is_no_copy(&pool, id).is_err() => Ok(Standing::Copy),
-                None => Ok(Standing::Absent),
+                None => Ok(label_of_copy(&pool, id.uuid)?.map_or(Standing::Absent, |_| Standing::Copy)),
             }
         };
         let found =

@@ -6,7 +6,7 @@ use uuid::Uuid;
 use super::{Named, Provisioned};
 use crate::{
     ceph::{Pool, Write},
-    runtime::{Missing, Result},
+    runtime::Result,
 };
 
 const NAME: &str = "csi.volname";
@@ -38,10 +38,6 @@ impl Groups {
     /// With the group's UUID, it begins each member's name.
     pub const PREFIX: &str = "csi-vol-group-";
 
-    fn object(self, uuid: Uuid) -> String {
-        format!("{}{uuid}", self.prefixes().1)
-    }
-
     /// `None` also for one of ceph-csi's groups of volumes, whose members have no names.
     pub fn read(self, pool: &Pool, uuid: Uuid) -> Result<Option<GroupRecord>> {
         let omap = pool.omap_from(&self.object(uuid), "")?;
@@ -50,13 +46,6 @@ impl Groups {
         let created = text(CREATED).and_then(|time| time.parse().ok()).unwrap_or_default();
         let name = text(NAME).filter(|_| members.iter().all(|(_, name)| !name.is_empty()));
         Ok(name.map(|name| GroupRecord { uuid, name, created, members }))
-    }
-
-    pub fn remove(self, pool: &Pool, uuid: Uuid) -> Result<()> {
-        let object = self.object(uuid);
-        pool.write(&object, Write::existing().remove(), format_args!("removing the record {object}"))
-            .if_exists()
-            .map(drop)
     }
 }
 

@@ -96,10 +96,6 @@ impl Journal {
         }
     }
 
-    fn object(self, uuid: Uuid) -> String {
-        format!("{}{uuid}", self.prefixes().1)
-    }
-
     /// The UUID of the record that an object is.
     pub fn uuid_of(self, object: &str) -> Option<Uuid> {
         trailing_uuid(object).filter(|uuid| self.object(*uuid) == object)
@@ -160,13 +156,6 @@ impl Journal {
             group: text(GROUP).or_else(|| text(GROUP_DOUBLED)),
             ancestors: text(ANCESTORS).and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default(),
         }))
-    }
-
-    pub fn remove(self, pool: &Pool, uuid: Uuid) -> Result<()> {
-        let object = self.object(uuid);
-        pool.write(&object, Write::existing().remove(), format_args!("removing the record {object}"))
-            .if_exists()
-            .map(drop)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use nix::errno::Errno;
+use uuid::Uuid;
 
 use super::{
     Catalog, ExistingImage, Journal, MirrorLabel, Provisioned, Record, Session, VolumeId, graph, labels, trailing_uuid,
@@ -52,16 +53,25 @@ impl Catalog {
     }
 }
 
+/// For a volume with no record in this pool.
+pub(super) fn label_of_copy(pool: &Pool, uuid: Uuid) -> Result<Option<MirrorLabel>> {
+    let image = pool.find_image(&format!("{}{uuid}", Journal::Volumes.default_prefix()))?;
+    image.as_ref().map_or(Ok(None), MirrorLabel::read)
+}
+
 impl Session {
     pub fn id_of(&self, pool: &Pool, record: &Record) -> Provisioned {
-        let own = || Provisioned { cluster: self.cluster.id.clone(), pool: pool.id(), uuid: record.uuid };
-        record.mirrored_id.clone().unwrap_or_else(own)
+        record.mirrored_id.clone().unwrap_or_else(|| self.local_id(pool, record.uuid))
+    }
+
+    /// The ID that this cluster would give, whichever the volume came with.
+    pub fn local_id(&self, pool: &Pool, uuid: Uuid) -> Provisioned {
+        Provisioned { cluster: self.cluster.id.clone(), pool: pool.id(), uuid }
     }
 
     /// For a volume with no record here: says so if that is because it has not been promoted.
     pub fn check_is_no_copy(&self, pool: &Pool, id: &Provisioned) -> Result<()> {
-        let image = pool.find_image(&format!("{}{}", Journal::Volumes.default_prefix(), id.uuid))?;
-        let Some(label) = image.as_ref().map(MirrorLabel::read).transpose()?.flatten() else { return Ok(()) };
+        let Some(label) = label_of_copy(pool, id.uuid)? else { return Ok(()) };
         bail!(
             Precondition,
             "cluster {0:?} has only a mirror's copy of the volume {1:?}. Use the cluster that has the primary, or run \

@@ -5,7 +5,9 @@ use super::{
 };
 use crate::{
     attachment::{self, Fate},
-    catalog::{Caller, Journal, Link, Name, Provisioned, Record, Session, VolumeId, graph, trailing_uuid, trash},
+    catalog::{
+        Caller, Journal, Link, Name, Named, Provisioned, Record, Session, VolumeId, graph, trailing_uuid, trash,
+    },
     ceph::{Image, ImageRef, Pool},
     keys,
     runtime::{Missing, Result, bail, wait_out},

@@ -43,7 +43,7 @@ impl GroupInfo {
             }
         }
         Ok(Self {
-            id: group_id(session, pool, record.uuid),
+            id: session.local_id(pool, record.uuid),
             name: record.name,
             created: record.created,
             members,
@@ -79,10 +79,6 @@ impl GroupInfo {
         }
         Ok(())
     }
-}
-
-pub(super) fn group_id(session: &Session, pool: &Pool, uuid: Uuid) -> Provisioned {
-    Provisioned { cluster: session.cluster.id.clone(), pool: pool.id(), uuid }
 }
 
 fn find(session: &Session, id: &Provisioned) -> Result<Option<(Pool, GroupRecord)>> {

@@ -8,12 +8,11 @@ use nix::errno::Errno;
 
 use super::{
     Controller, CreateGroup, Origin, Source,
-    group::group_id,
     provision::{Plan, contended, settle},
 };
 use crate::{
     attachment,
-    catalog::{Attempt, Entry, GroupRecord, Groups, Journal, Name, Provisioned, Reservation, Session, graph},
+    catalog::{Attempt, Entry, GroupRecord, Groups, Journal, Name, Named, Provisioned, Reservation, Session, graph},
     ceph::{Image, ImageGroup, Pool},
     config::{Features, Parameters},
     runtime::{Missing, Result, all_at_once, bail, error, shell_word},
@@ -52,8 +51,8 @@ pub(super) fn free_from_group(image: &Image) -> Result<()> {
 }
 
 /// librbd stops a writer only by taking the exclusive lock from it.
-fn check_can_be_held(source: &Source) -> Result<()> {
-    let (image, name, open) = (&source.image, &source.record.name, source.image.inspect()?);
+fn check_can_be_held(source: &Source, open: &Image) -> Result<()> {
+    let (image, name) = (&source.image, &source.record.name);
     let record = attachment::Record::read(image)?;
     let writers: Vec<_> = record.holders.iter().filter(|holder| holder.role.writes()).collect();
     if let Some(guest) = writers.iter().find(|holder| holder.is_guest()) {
@@ -87,9 +86,10 @@ impl Controller {
         let _turns: Vec<_> = turns.collect::<Result<_>>()?;
         let sources: Vec<Source> =
             members.iter().map(|(origin, local)| origin.open(session, local)).collect::<Result<_>>()?;
-        sources.iter().try_for_each(|source| {
-            check_can_be_held(source).and_then(|()| free_from_group(&source.image.inspect()?))
-        })?;
+        for source in &sources {
+            let open = source.image.inspect()?;
+            check_can_be_held(source, &open).and_then(|()| free_from_group(&open))?;
+        }
 
         let pools = sources.iter().map(|source| source.image.pool.id()).collect();
         let attempt = Attempt { members: pools, ..Attempt::new(Groups::PREFIX, self.process) };
@@ -114,7 +114,7 @@ impl Controller {
         (request, parameters): (&CreateGroup, &Parameters),
         sources: &[Source],
     ) -> Result<()> {
-        let (group, id) = (&rbd_group(name.pool, attempt), group_id(session, name.pool, attempt.uuid));
+        let (group, id) = (&rbd_group(name.pool, attempt), session.local_id(name.pool, attempt.uuid));
         group.create()?;
         for source in sources {
             let rival =
@@ -124,7 +124,7 @@ impl Controller {
         group.snapshot()?;
         let created = Timestamp::now();
         // A node may have come meanwhile.
-        sources.iter().try_for_each(check_can_be_held)?;
+        sources.iter().try_for_each(|source| check_can_be_held(source, &source.image.inspect()?))?;
 
         let numbered: Vec<(usize, &Source)> = sources.iter().enumerate().collect();
         let members = all_at_once(&numbered, |(index, source)| {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Controller, Scope, inventory::record_of, resolve::the_one};
 use crate::{
     attachment::{self, Work},
-    catalog::{Caller, Journal, MirrorLabel, Name, Provisioned, Record, Session, trailing_uuid},
+    catalog::{Caller, Journal, MirrorLabel, Name, Named, Provisioned, Record, Session, trailing_uuid},
     ceph::{ImageRef, Pool},
     runtime::{Kind, Result, bail, error, in_parallel, shell_word, wait_out},
 };
@@ -200,7 +200,7 @@ impl Controller {
 
     fn promote(&self, session: &Session, volume: &Mirrored, is_primary: bool, force: bool) -> Result<()> {
         let (image, id) = (&volume.image, volume.id()?);
-        let local = Provisioned { cluster: session.cluster.id.clone(), pool: image.pool.id(), uuid: id.uuid };
+        let local = session.local_id(&image.pool, id.uuid);
         if !self.catalog.aliases(&id)?.contains(&local) {
             let entry = serde_json::json!([{
                 "clusterIDMapping": {&id.cluster: local.cluster},

@@ -8,9 +8,7 @@ use uuid::Uuid;
 use super::{Controller, encryption::Encryption};
 use crate::{
     attachment,
-    catalog::{
-        Attempt, Entry, Journal, Link, Name, Named, Provisioned, Record, Reservation, Session, labels::Labels, trash,
-    },
+    catalog::{Attempt, Entry, Journal, Link, Name, Named, Record, Reservation, Session, labels::Labels, trash},
     ceph::ImageRef,
     keys,
     runtime::{Error, Result, bail, error, wait_out},
@@ -226,7 +224,7 @@ fn clean_up(session: &Session, name: &Name<'_>, discarded: &Reservation) -> Resu
 fn remove_attempt(session: &Session, name: &Name<'_>, attempt: &Attempt) -> Result<()> {
     name.journal.remove(name.pool, attempt.uuid)?;
     trash::discard(session, name.pool, &attempt.image, attempt.source.as_ref())?;
-    let id = Provisioned { cluster: session.cluster.id.clone(), pool: name.pool.id(), uuid: attempt.uuid };
+    let id = session.local_id(name.pool, attempt.uuid);
     // A passphrase that opens nothing is no reason to keep the name from use.
     if let Some(Err(error)) = attempt.kms.as_ref().map(|kms| keys::forget(&session.cluster, kms, &id.to_string())) {
         tracing::warn!("an unused passphrase for {id} may be left: {error}");

@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::{Controller, Scope, delete::purge_if_deleted, mirror::stop_mirroring, resolve::the_one};
 use crate::{
     attachment::{self, Fate, Retained},
-    catalog::{Caller, Journal, Name, Provisioned, Record, Session, graph, trailing_uuid, trash},
+    catalog::{Caller, Journal, Name, Named, Provisioned, Record, Session, graph, trailing_uuid, trash},
     ceph::{ImageRef, Pool},
     keys,
     runtime::{Missing, Result, bail, error, in_parallel, wait_out},
@@ -50,7 +50,7 @@ fn id_of(session: &Session, pool: &Pool, retained: &Retained) -> Result<Provisio
     let uuid = trailing_uuid(&retained.image)
         .ok_or_else(|| error!(Precondition, "the record of {:?} is damaged.", retained.name))?;
     let mirrored = retained.mirrored_id.as_deref().and_then(Provisioned::parse).filter(|id| id.uuid == uuid);
-    Ok(mirrored.unwrap_or_else(|| Provisioned { cluster: session.cluster.id.clone(), pool: pool.id(), uuid }))
+    Ok(mirrored.unwrap_or_else(|| session.local_id(pool, uuid)))
 }
 
 fn kept_entry(session: &Session, image: &ImageRef) -> Result<Option<TrashEntry>> {
