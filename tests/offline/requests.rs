@@ -25,6 +25,8 @@ fn a_wrong_parameter_is_named_with_its_cure() {
         ("fsType", "xfs", "mount_options"),
         ("objectSize", "5000", "power of two"),
         ("stripeUnit", "65536", "give both"),
+        ("volumeNamePrefix", "csi-snap-", "for a snapshot's"),
+        ("snapshotNamePrefix", "csi-vol-", "for a volume's"),
         ("mode", "rwx", "octal"),
         ("mounter", "rbd-nbd", "not supported"),
         ("encrypted", "yes", "neither true nor false"),
