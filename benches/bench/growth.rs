@@ -27,8 +27,8 @@ fn note_resources(report: &mut Report, when: &str, plugin: &Plugin) {
 }
 
 pub fn measure(site: &Site, report: &mut Report) {
-    let pools = ["few", "many"].map(|suffix| site.add_pool(suffix));
-    site.configure(|cluster| cluster["rbd"]["pools"] = serde_json::json!([pools[1]]));
+    let pools = ["few", "many"].map(|suffix| site.add_pool_with(suffix, 8));
+    site.configure(|cluster| cluster["rbd"]["pools"] = serde_json::json!(pools));
     let drivers = pools.each_ref().map(|pool| Driver::ours(site, pool));
     report.begin_table(&["The controller, after", "Memory", "Threads", "Descriptors"]);
     fill(&drivers[0], 0..10);
@@ -38,6 +38,7 @@ pub fn measure(site: &Site, report: &mut Report) {
     note_resources(report, "10,000 creates", &drivers[1].plugin);
     keys(site, report);
     calls(site, &drivers, report);
+    site.configure(|cluster| cluster["rbd"]["pools"] = serde_json::json!([pools[1]]));
     lists(site, &drivers[1].plugin, report);
 }
 

@@ -3,8 +3,9 @@
 
 write_ceph_conf() {
     # Every snapshot and new pool waits for a monitor commit, by default up to a second.
-    local quicker='paxos_propose_interval = 0.1'
-    [[ $LAB != bench ]] || quicker=
+    local tuning=$'paxos_propose_interval = 0.1\nosd_memory_target = 1073741824'
+    # Figures are taken with Ceph's defaults.
+    [[ $LAB != bench ]] || tuning=
     cat >"$CEPH_CONF" <<CONF
 [global]
 fsid = $1
@@ -26,7 +27,7 @@ mon_warn_on_pool_no_redundancy = false
 osd_crush_chooseleaf_type = 0
 osd_pool_default_size = 1
 osd_pool_default_pg_autoscale_mode = off
-$quicker
+$tuning
 [mon]
 mon_data = $2/mon
 mgr_initial_modules =
@@ -35,7 +36,6 @@ mgr_data = $2/mgr
 [osd]
 osd_data = $2/osd
 osd_objectstore = bluestore
-osd_memory_target = 1073741824
 bluestore_block_create = true
 bluestore_block_size = 107374182400
 CONF

@@ -57,8 +57,12 @@ impl Site {
     }
 
     pub fn add_pool(&self, suffix: &str) -> String {
+        self.add_pool_with(suffix, 1)
+    }
+
+    pub fn add_pool_with(&self, suffix: &str, placement_groups: u32) -> String {
         let pool = format!("{}{suffix}", self.pool);
-        sh(&format!("ceph osd pool create {pool} 1 && rbd pool init {pool}"));
+        sh(&format!("ceph osd pool create {pool} {placement_groups} && rbd pool init {pool}"));
         pool
     }
 
