@@ -71,11 +71,13 @@ guest_start() {
     fi
     # Emulated CPUs spin while they wait for each other, and QEMU 7.2 can crash at boot with two. With fixed
     # addresses, a program's translated code serves its next run too.
-    local fast='mitigations=off norandmaps tsc=reliable init_on_alloc=0'
+    local timing='mitigations=off norandmaps tsc=reliable init_on_alloc=0'
+    # On a busy host, a guest that measures its clock's rate can be wrong severalfold. The rate is half the BogoMIPS.
+    timing+=" tsc_early_khz=$(awk '$1 == "bogomips" { printf "%d", $3 * 500; exit }' /proc/cpuinfo)"
     start "$1" qemu-system-x86_64 -accel "$(<"$LAB_DIR/accel")" -smp 1 -m 2048 -nodefaults -display none -no-reboot \
         -serial stdio -uuid "00000000-0000-4000-8000-00000000000$number" -device virtio-rng-pci \
         -kernel "$LAB_DIR"/kernel/boot/vmlinuz-* -initrd "$LAB_DIR/initrd" \
-        -append "console=ttyS0 quiet panic=-1 $fast NAME=$1 ADDRESS=$(guest_address "$1") KERNEL=$(realpath "$LAB_DIR/kernel")" \
+        -append "console=ttyS0 quiet panic=-1 $timing NAME=$1 ADDRESS=$(guest_address "$1") KERNEL=$(realpath "$LAB_DIR/kernel")" \
         -virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap \
         -virtfs "local,path=$cache/iscsi,mount_tag=iscsi,security_model=none,readonly=on" \
         -virtfs "local,path=$LAB_DIR/share,mount_tag=lab,security_model=none" \
