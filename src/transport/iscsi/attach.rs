@@ -42,7 +42,7 @@ impl LunRequest<'_> {
         self.clear_earlier_notes()?;
         let _turn = initiator.take_turn(self.target)?;
         let earlier = Note::of(&self.volume);
-        let is_repeat = earlier.is_some();
+        let is_repeat = earlier.as_ref().is_some_and(|note| note.wwid.is_some());
         let mut note = earlier.map_or_else(|| self.new_note(), Ok)?;
         if note.read_only && !self.read_only {
             bail!(
@@ -182,8 +182,8 @@ impl LunRequest<'_> {
         };
         // The disk's driver attaches a moment after the scan.
         let path = settle(if session.has_device(number) { 20 } else { 0 }, || session.path(number).ok_or_else(absent))?;
-        // And it shows in sysfs a moment before it can be opened.
-        let answer = settle(if is_new { 5 } else { 0 }, || match path.ask()? {
+        // And it shows in sysfs before it can be opened, by several round trips to a target that may be busy.
+        let answer = settle(if is_new { 20 } else { 0 }, || match path.ask()? {
             Answer::Silence => Err(silent()),
             answer => Ok(answer),
         })?;

@@ -100,8 +100,13 @@ impl Lun {
     }
 
     fn remove_devices(&self) -> Result<()> {
+        // A stage that ended before it learnt the WWID has written nothing, and never saw whose the devices are.
+        let is_known = self.note.wwid.is_some();
+        if !is_known && self.note.records().any(|record| Session::is_someone_elses(&record)) {
+            return Ok(());
+        }
         // A lost LUN is removed all the same.
-        let is_reachable = self.verify().is_ok_and(|good| !good.is_empty());
+        let is_reachable = is_known && self.verify().is_ok_and(|good| !good.is_empty());
         if is_reachable && !self.note.read_only {
             progress(format_args!("flushing {self}"));
             if let Err(cause) = self.top.open(0)?.sync_all() {

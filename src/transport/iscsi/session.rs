@@ -56,6 +56,10 @@ impl Session {
         boot_id().is_ok_and(|boot| attribute(record.marker("session")) == boot)
     }
 
+    pub fn is_someone_elses(record: &Record<'_>) -> bool {
+        Self::find(record).is_some() && !Self::is_ours(record)
+    }
+
     /// A session or a record that was there before is the administrator's, and is used as it is.
     pub fn open(record: &Record<'_>, login: &Login) -> Result<Self> {
         if let Some(session) = Self::find(record) {

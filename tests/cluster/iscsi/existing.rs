@@ -79,10 +79,19 @@ fn the_administrators_session_stays_and_its_stale_device_goes() {
     eventually("the login has found both", || sessions(&target.name).concat().len() == 2);
     let theirs = sessions(&target.name).concat().remove(0);
     node.sh(&format!("mkfs.ext4 -q /dev/{theirs}; cd {}; mkdir theirs; mount /dev/{theirs} theirs", node.directory));
+    let die_while_staging = || {
+        node.restart_with("RBD_CSI_KILL_BEFORE='noting the WWID'");
+        node.stage(&target.volume(0)).unwrap_err();
+        node.restart();
+    };
+    die_while_staging();
+    node.unstage(&target.volume(0)).unwrap();
     refused(node.stage(&target.volume(0)), Code::FailedPrecondition, &["already in use on this host"]);
     node.unstage(&target.volume(0)).unwrap();
-    node.sh(&format!("umount {}/theirs", node.directory));
+    node.sh(&format!("cd {}; echo theirs | dd of=theirs/file conv=fsync status=none; umount theirs", node.directory));
+    die_while_staging();
     node.fill(&target.volume(0), "borrowed");
+    assert_eq!(node.log().matches("failpoint").count(), 2);
 
     target.show("fresh", 1);
     node.fill(&target.volume(1), "fresh data");
