@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use tokio::{
-    sync::{RwLock, mpsc},
+    sync::{RwLock, mpsc, oneshot},
     task::spawn_blocking,
     time::timeout,
 };
@@ -42,15 +42,20 @@ impl Dispatcher {
         let volume = one_line(&volume.chars().take(256).collect::<String>());
         let mut entry = Entry { method, volume, call: call.clone(), started: Instant::now(), outcome: None };
         let running = self.running.clone().read_owned().await;
-        let worker = call.clone();
-        let mut work = spawn_blocking(move || {
+        let (worker, volume, (sender, receiver)) = (call.clone(), entry.volume.clone(), oneshot::channel());
+        spawn_blocking(move || {
             let _running = running;
-            worker.run(operation)
+            // Nobody waits for it, so only the log can tell how it went.
+            match sender.send(worker.run(operation)) {
+                Ok(()) => {}
+                Err(Ok(_)) => tracing::info!(volume, "{method} ended late"),
+                Err(Err(error)) => tracing::warn!(volume, error = one_line(&error.message), "{method} ended late"),
+            }
         });
-        let panicked = |_| panicked(method);
-        let result = match timeout(DEADLINE, &mut work).await {
-            Ok(joined) => joined.map_err(panicked).flatten(),
-            Err(_) => Err(spawn_blocking(move || call.overdue()).await.unwrap_or_else(panicked)),
+        let outcome = timeout(DEADLINE, receiver).await;
+        let result = match outcome {
+            Ok(received) => received.unwrap_or_else(|_| Err(panicked(method))),
+            Err(_) => Err(spawn_blocking(move || call.overdue()).await.unwrap_or_else(|_| panicked(method))),
         };
         let reply = result.map(Response::new).map_err(status);
         entry.outcome = Some(reply.as_ref().map(drop).map_err(Status::clone));

@@ -30,6 +30,7 @@ fn a_slow_mkfs_outlives_its_caller_runs_once_and_is_named_to_those_who_wait() {
     node.sh(&format!("echo >{}/go", node.directory));
     node.fill(&volume, "data");
     assert_eq!(runs(), "started\nfinished");
+    contains(&node.log(), &["INFO NodeStageVolume ended late"]);
     node.unstage(&other).unwrap();
 }
 

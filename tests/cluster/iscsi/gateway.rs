@@ -18,7 +18,7 @@ fn a_slow_gateway_and_a_bad_proxy_cause_no_duplicate_and_no_loss() {
     sh(&format!("rbd bench --io-type write --io-total 4K --io-size 4K {}", volume.image()));
     let checksum = || sh(&format!("rbd export --no-progress {} - | md5sum", volume.image()));
     let (before, attach, detach) =
-        (checksum(), || controller.attach(&volume, &node), || controller.detach(&volume, &node));
+        (checksum(), || controller.attach(&volume, &node).map(drop), || controller.detach(&volume, &node));
 
     let down = format!("http://{MONITOR}:{}", free_port());
     site.use_gateway_at(&down, |_| {});
@@ -32,19 +32,30 @@ fn a_slow_gateway_and_a_bad_proxy_cause_no_duplicate_and_no_loss() {
         (entry["iscsi"]["gateways"], entry["iscsi"]["caFile"]) = (json!([down, tls.url]), "ca.pem".into());
     });
 
-    proxy.once("PUT /api/disk/", Fault::Swallows);
-    refused(in_turn(attach), Code::Unavailable, &["said that it would register", "but did not"]);
+    // A call that waits long for its turn can meet the fault after its deadline. A repeat would then succeed.
+    let meets = |request, fault, call: &dyn Fn() -> Answer<()>, words: &[&str]| {
+        proxy.once(request, fault);
+        let answer = in_turn(|| {
+            let (seen, answer) = (controller.log().len(), call());
+            if !answer.as_ref().is_err_and(|status| status.message().contains("The work goes on")) {
+                return answer;
+            }
+            let ending = || controller.log()[seen..].lines().find(|line| line.contains("ended late")).map(String::from);
+            eventually("the work has ended", || ending().is_some());
+            if proxy.has_struck() { Err(tonic::Status::unavailable(ending().unwrap())) } else { answer }
+        });
+        refused(answer, Code::Unavailable, words);
+    };
+    meets("PUT /api/disk/", Fault::Swallows, &attach, &["said that it would register", "but did not"]);
     site.assert_not_exported(&volume);
-    proxy.once("PUT /api/disk/", Fault::GivesUp(Duration::from_secs(8)));
-    refused(in_turn(attach), Code::Unavailable, &["504"]);
+    meets("PUT /api/disk/", Fault::GivesUp(Duration::from_secs(8)), &attach, &["504"]);
     proxy.once("PUT /api/clientlun/", Fault::Delays(Duration::from_secs(60)));
     refused(attach(), Code::FailedPrecondition, &["gateway"]);
     in_turn(attach).unwrap();
     assert_eq!(["disk", "targetlun", "clientlun"].map(|call| proxy.count(&format!("PUT /api/{call}/"))), [1; 3]);
     assert_eq!(viewers(&volume), [site.initiator_name("a")]);
 
-    proxy.once("DELETE /api/disk/", Fault::DropsBody);
-    refused(in_turn(detach), Code::Unavailable, &["image is whole", "body of a DELETE"]);
+    meets("DELETE /api/disk/", Fault::DropsBody, &detach, &["image is whole", "body of a DELETE"]);
     assert_eq!(checksum(), before);
     controller.attach(&volume, "near;v1;krbd=0xffff").unwrap();
     contains(&site.exits(3, &["audit"]), &["stale-export", "no node has it"]);

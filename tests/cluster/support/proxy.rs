@@ -50,6 +50,10 @@ impl Proxy {
         self.shared.lock().unwrap().next = Some((start, fault));
     }
 
+    pub fn has_struck(&self) -> bool {
+        self.shared.lock().unwrap().next.is_none()
+    }
+
     /// The requests that have reached the gateway and start so.
     pub fn count(&self, start: &str) -> usize {
         self.shared.lock().unwrap().changes.iter().filter(|line| line.starts_with(start)).count()
