@@ -1,6 +1,11 @@
 //! Many calls at once. They must fit their deadlines, so no other test may slow the guest down.
 
-use std::{fmt::Debug, thread};
+use std::{
+    fmt::Debug,
+    sync::OnceLock,
+    thread,
+    time::{Duration, Instant},
+};
 
 use crate::support::*;
 
@@ -49,13 +54,25 @@ fn fifty_stages_are_all_under_way_at_once() {
     node.replace_program("mkfs.ext4", "exec 3<>go; echo >>begun; read line <&3; exec $real \"$@\"");
     let stagings: Vec<String> = volumes.iter().map(|volume| node.staging(volume)).collect();
     // Fifty at once leave one emulated CPU no time to send even the answers that are due.
-    let client = node.with_timeout(std::time::Duration::from_secs(180));
-    thread::scope(|scope| {
-        scope.spawn(|| at_once(50, |index| patiently(|| client.stage_at(&volumes[index], &stagings[index])).unwrap()));
+    let (client, started) = (node.with_timeout(Duration::from_secs(180)), Instant::now());
+    let (stage, have_all_begun) = (|index: usize| client.stage_at(&volumes[index], &stagings[index]), OnceLock::new());
+    let is_done = |index| loop {
+        match stage(index) {
+            Err(status) if !matches!(status.code(), Code::Aborted | Code::DeadlineExceeded) => panic!("{status}"),
+            Err(_) if have_all_begun.get().is_none() && started.elapsed() < Duration::from_secs(300) => {}
+            answer => return answer.is_ok(),
+        }
+    };
+    let done = thread::scope(|scope| {
+        let callers = scope.spawn(|| at_once(50, is_done));
         let begun = format!("cd {}; touch begun; wc -l <begun", node.directory);
         eventually("every format has begun", || node.sh(&begun) == "50");
+        have_all_begun.set(()).unwrap();
         node.sh(&format!("cd {}; cat begun >go", node.directory));
+        callers.join().unwrap()
     });
+    // A repeat checks the whole stage again, so fifty at once could miss their deadlines round after round.
+    (0..50).filter(|index| !done[*index]).for_each(|index| patiently(|| stage(index)).unwrap());
     assert_eq!(node.sh(&format!("grep -c ' {}/staging/' /proc/mounts", node.directory)), "50");
     at_once(50, |index| patiently(|| client.unstage_at(&volumes[index], &stagings[index])).unwrap());
     assert_eq!(node.sh(&format!("grep -ls {} /sys/bus/rbd/devices/*/pool || true", site.pool)), "");
