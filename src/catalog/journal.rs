@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::{Named, Provisioned, trailing_uuid};
 use crate::{
-    ceph::{ImageRef, Omap, Pool, Write},
+    ceph::{ImageRef, Omap, Pending, Pool, Write},
     runtime::{Missing, Result, bail},
 };
 
@@ -106,6 +106,10 @@ impl Journal {
     }
 
     pub fn read(self, pool: &Pool, uuid: Uuid) -> Result<Option<Record>> {
+        self.ask(pool, uuid)?()
+    }
+
+    pub fn ask(self, pool: &Pool, uuid: Uuid) -> Result<impl Pending<Option<Record>>> {
         let keys = [
             self.name_key(),
             IMAGE,
@@ -123,7 +127,8 @@ impl Journal {
             ANCESTORS,
         ];
         let object = self.object(uuid);
-        self.decode(uuid, &pool.omap_values(&object, &keys)?).map_err(|error| error.prefixed(pool.spec(&object)))
+        let omap = pool.ask_omap_values(&object, &keys)?;
+        Ok(move || self.decode(uuid, &omap()?).map_err(|error| error.prefixed(pool.spec(&object))))
     }
 
     fn decode(self, uuid: Uuid, omap: &Omap) -> Result<Option<Record>> {

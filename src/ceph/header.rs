@@ -3,15 +3,13 @@
 use std::{
     collections::BTreeMap,
     ffi::{CStr, CString},
-    ptr,
 };
 
-use ceph_sys as sys;
 use jiff::Timestamp;
 
 use super::{
-    ImageRef, Pool,
-    ffi::{c_string, copy_bytes},
+    ImageRef, Pending, Pool,
+    read::{Read, Reply},
 };
 use crate::{
     config::Features,
@@ -100,25 +98,16 @@ impl Pool {
 impl ImageRef {
     /// ENOENT if the image is gone.
     pub fn header(&self) -> Result<Header> {
-        let (mut iterator, mut code) = (ptr::null_mut(), 0);
+        self.ask_header()?()
+    }
+
+    pub fn ask_header(&self) -> Result<impl Pending<Header>> {
         let keys = ["size", "order", "features", "flags", "parent", "create_timestamp", "data_pool_id", "snap_seq"];
-        // SAFETY: the operation is valid, and both outputs outlive it.
-        let ask = |read| unsafe { sys::rados_read_op_getxattrs(read, &raw mut iterator, &raw mut code) };
-        let omap = self.pool.omap_values_and(&self.header_object(), &keys, ask);
-        let mut attributes = BTreeMap::new();
-        // SAFETY: the iterator is null or was made by the operation. Each entry is copied before it moves on, and
-        // it is released once.
-        unsafe {
-            let (mut name, mut value, mut length) = (ptr::null(), ptr::null(), 0);
-            while !iterator.is_null()
-                && sys::rados_getxattrs_next(iterator, &raw mut name, &raw mut value, &raw mut length) == 0
-                && !name.is_null()
-            {
-                attributes.insert(CStr::from_ptr(name).to_owned(), copy_bytes(value, length));
-            }
-            sys::rados_getxattrs_end(iterator);
-        }
-        let omap = omap?;
+        let reply = Read::new().attributes().keys(&keys).send(&self.pool, self.header_object())?;
+        Ok(|| self.decode_header(reply()?.unwrap_or_default()))
+    }
+
+    fn decode_header(&self, Reply { omap, attributes, .. }: Reply) -> Result<Header> {
         let value = |key: &str| omap.get(key).map_or(&[][..], Vec::as_slice);
         let integer = |key: &str| number(&mut value(key)).map(u64::from_le_bytes);
         if !omap.contains_key("size") {
@@ -140,19 +129,16 @@ impl ImageRef {
     }
 
     /// The size of the image's own objects, each counted whole. `None` if it has no object map.
-    pub fn allocated(&self, header: &Header) -> Result<Option<u64>> {
+    pub fn ask_allocated<'a>(&'a self, header: &Header) -> Result<impl Pending<Option<u64>> + use<'a>> {
         // A length, a version, another length and the number of entries come before the entries' two bits each.
         const START: u64 = 18;
-        let length = usize::try_from(header.size.div_ceil(4 << header.order)).unwrap_or(usize::MAX);
-        if !header.has_object_map || length > 64 << 20 {
-            return Ok(None);
-        }
-        let (object, mut map) = (c_string(&format!("rbd_object_map.{}", self.id))?, vec![0u8; length]);
-        // SAFETY: the context and the name are valid, and the length is the buffer's.
-        let code =
-            unsafe { sys::rados_read(self.pool.handle(), object.as_ptr(), map.as_mut_ptr().cast(), length, START) };
-        let read = self.pool.check(code, format_args!("read the object map of {self}")).if_exists()?;
-        let objects: u64 = map.iter().map(|byte| u64::from(((byte | byte >> 1) & 0x55).count_ones())).sum();
-        Ok(read.map(|_| header.size.min(objects << header.order)))
+        let (size, order) = (header.size, header.order);
+        let length = usize::try_from(size.div_ceil(4 << order)).unwrap_or(usize::MAX);
+        // A read of no bytes would ask for the whole object.
+        let ask = || Read::new().data(START, length.max(1)).send(&self.pool, format!("rbd_object_map.{}", self.id));
+        let reply = (header.has_object_map && length <= 64 << 20).then(ask).transpose()?;
+        let objects = |byte: &u8| u64::from(((byte | byte >> 1) & 0x55).count_ones());
+        let allocated = move |map: Reply| size.min(map.data.iter().map(objects).sum::<u64>() << order);
+        Ok(move || Ok(reply.map_or(Ok(None), |reply| reply())?.map(allocated)))
     }
 }

@@ -19,6 +19,7 @@ mod newer;
 mod object;
 mod pool;
 mod reach;
+mod read;
 mod snapshot_number;
 
 pub use address::ClientAddress;
@@ -32,3 +33,4 @@ pub use newer::{can_diff_trashed_snapshots, can_snapshot_groups};
 pub use object::{Omap, Write};
 pub use pool::Pool;
 pub use reach::open_ports;
+pub use read::Pending;

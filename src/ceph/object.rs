@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::{CStr, c_char, c_int, c_uint},
+    ffi::{CStr, c_char, c_uint},
     fmt::Display,
     ptr,
 };
@@ -11,8 +11,9 @@ use ceph_sys as sys;
 use jiff::Timestamp;
 
 use super::{
-    Pool,
-    ffi::{c_string, copy_bytes, with_room},
+    Pending, Pool,
+    ffi::{c_string, with_room},
+    read::Read,
 };
 use crate::runtime::{Missing, Result, step};
 
@@ -162,30 +163,12 @@ impl Pool {
 
     /// Those of `keys` that the object has. A missing object has none.
     pub fn omap_values(&self, object: &str, keys: &[&str]) -> Result<Omap> {
-        self.omap_values_and(object, keys, |_| {})
+        self.ask_omap_values(object, keys)?()
     }
 
-    /// `also` adds to the same operation.
-    pub(super) fn omap_values_and(
-        &self,
-        object: &str,
-        keys: &[&str],
-        also: impl FnOnce(sys::rados_read_op_t),
-    ) -> Result<Omap> {
-        let pointers: Vec<*const c_char> = keys.iter().map(|key| key.as_ptr().cast()).collect();
-        let lengths: Vec<usize> = keys.iter().map(|key| key.len()).collect();
-        // SAFETY: both arrays have one element per key, and `read_omap` supplies valid pointers for the rest.
-        self.read_omap(object, |read, iterator, code| unsafe {
-            also(read);
-            sys::rados_read_op_omap_get_vals_by_keys2(
-                read,
-                pointers.as_ptr(),
-                keys.len(),
-                lengths.as_ptr(),
-                iterator,
-                code,
-            );
-        })
+    pub fn ask_omap_values<'a>(&'a self, object: &str, keys: &[&str]) -> Result<impl Pending<Omap> + use<'a>> {
+        let reply = Read::new().keys(keys).send(self, object.into())?;
+        Ok(|| Ok(reply()?.unwrap_or_default().omap))
     }
 
     /// Every key with a prefix.
@@ -216,49 +199,7 @@ impl Pool {
 
     /// Up to `most` keys with a prefix that sort after `after`. Only an empty page marks the end.
     pub(super) fn omap_page(&self, object: &str, prefix: &CStr, after: &str, most: u64) -> Result<Omap> {
-        let after = c_string(after)?;
-        let mut more = 0;
-        let more = &raw mut more;
-        // SAFETY: the strings are terminated, `more` outlives the read, and `read_omap` supplies the rest.
-        self.read_omap(object, |read, iterator, code| unsafe {
-            sys::rados_read_op_omap_get_vals2(read, after.as_ptr(), prefix.as_ptr(), most, iterator, more, code);
-        })
-    }
-
-    fn read_omap(
-        &self,
-        object: &str,
-        ask: impl FnOnce(sys::rados_read_op_t, *mut sys::rados_omap_iter_t, *mut c_int),
-    ) -> Result<Omap> {
-        let name = c_string(object)?;
-        let (mut iterator, mut inner_code, mut entries) = (ptr::null_mut(), 0, Omap::new());
-        // SAFETY: `iterator` and `inner_code` outlive the operation that fills them. Each entry is copied before
-        // the iterator moves on, and the iterator and the operation are each released once.
-        let code = unsafe {
-            let read = sys::rados_create_read_op();
-            ask(read, &raw mut iterator, &raw mut inner_code);
-            let code = sys::rados_read_op_operate(read, self.handle(), name.as_ptr(), 0);
-            let (mut key, mut value, mut key_length, mut value_length) = (ptr::null_mut(), ptr::null_mut(), 0, 0);
-            while code >= 0
-                && sys::rados_omap_get_next2(
-                    iterator,
-                    &raw mut key,
-                    &raw mut value,
-                    &raw mut key_length,
-                    &raw mut value_length,
-                ) == 0
-                && !key.is_null()
-            {
-                entries.insert(
-                    String::from_utf8_lossy(&copy_bytes(key, key_length)).into(),
-                    copy_bytes(value, value_length),
-                );
-            }
-            sys::rados_omap_get_end(iterator);
-            sys::rados_release_read_op(read);
-            if code < 0 { code } else { inner_code }
-        };
-        self.check(code, format_args!("read {}", self.spec(object))).if_exists()?;
-        Ok(entries)
+        let reply = Read::new().page(prefix, &c_string(after)?, most).send(self, object.into())?;
+        Ok(reply()?.unwrap_or_default().omap)
     }
 }

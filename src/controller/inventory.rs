@@ -9,10 +9,13 @@ use super::{Controller, VolumeInfo, snapshot::source_of, status::problem_of};
 use crate::{
     attachment::{self, Holder, Role},
     catalog::{Caller, Journal, Record, Session, VolumeId, graph, trailing_uuid},
-    ceph::{Header, ImageRef},
+    ceph::{Header, ImageRef, Pending},
     config::{Cluster, Strings},
     runtime::{Missing, Result, error, in_parallel, progress},
 };
+
+/// How many images are asked about at once: enough to keep the OSDs busy, and too few to hold up other calls.
+const BATCH: usize = 128;
 
 /// An image, with what is stored about it.
 pub(super) struct Stock {
@@ -72,13 +75,23 @@ impl From<&Holder> for HolderSummary {
 
 /// The record of the volume or snapshot whose image this is.
 pub(super) fn record_of(image: &ImageRef) -> Result<Option<Record>> {
-    let Some(uuid) = trailing_uuid(&image.name) else { return Ok(None) };
-    let mut journals = [Journal::Volumes, Journal::Snapshots];
-    if image.name.starts_with(Journal::Snapshots.default_prefix()) {
-        journals.reverse();
-    }
-    let own = |journal: Journal| Ok(journal.read(&image.pool, uuid)?.filter(|record| record.image == image.name));
-    journals.into_iter().find_map(|journal| own(journal).transpose()).transpose()
+    ask_record(image)?()
+}
+
+fn ask_record(image: &ImageRef) -> Result<impl Pending<Option<Record>>> {
+    let [likely, other] = match image.name.starts_with(Journal::Snapshots.default_prefix()) {
+        true => [Journal::Snapshots, Journal::Volumes],
+        false => [Journal::Volumes, Journal::Snapshots],
+    };
+    let asked = trailing_uuid(&image.name).map(|uuid| likely.ask(&image.pool, uuid).map(|first| (uuid, first)));
+    let (asked, is_own) = (asked.transpose()?, |record: &Record| record.image == image.name);
+    Ok(move || {
+        let Some((uuid, first)) = asked else { return Ok(None) };
+        match first()?.filter(is_own) {
+            None => Ok(other.read(&image.pool, uuid)?.filter(is_own)),
+            found => Ok(found),
+        }
+    })
 }
 
 pub(super) fn images(session: &Session) -> Result<Vec<ImageRef>> {
@@ -86,18 +99,40 @@ pub(super) fn images(session: &Session) -> Result<Vec<ImageRef>> {
     Ok(session.pools()?.iter().map(|pool| pool.images_from("")).collect::<Result<Vec<_>>>()?.concat())
 }
 
+/// Waits for the last first, since the others have mostly come by then.
+fn answers<T>(questions: impl Iterator<Item = Result<impl Pending<T>>>) -> Result<Vec<T>> {
+    let pending: Vec<_> = questions.collect::<Result<_>>()?;
+    let mut answers: Vec<T> = pending.into_iter().rev().map(|answer| answer()).collect::<Result<_>>()?;
+    answers.reverse();
+    Ok(answers)
+}
+
 impl Stock {
     pub fn read(image: &ImageRef) -> Result<Option<Self>> {
-        let Some(header) = image.header().if_exists()? else { return Ok(None) };
-        // One damaged record must not hide all the others.
-        let (record, attachment) = match record_of(image) {
-            Err(error) if error.errno.is_none() => (None, Err(error)),
-            record => (record?, attachment::Record::in_header(&header)),
-        };
-        Ok(Some(Self { image: image.clone(), header, record, attachment }))
+        Self::ask(image)?()
     }
 
-    fn summary(&self, session: &Session) -> Result<Summary> {
+    fn ask(image: &ImageRef) -> Result<impl Pending<Option<Self>>> {
+        let (header, record) = (image.ask_header()?, ask_record(image)?);
+        Ok(|| {
+            let Some(header) = header().if_exists()? else { return Ok(None) };
+            // One damaged record must not hide all the others.
+            let (record, attachment) = match record() {
+                Err(error) if error.errno.is_none() => (None, Err(error)),
+                record => (record?, attachment::Record::in_header(&header)),
+            };
+            Ok(Some(Self { image: image.clone(), header, record, attachment }))
+        })
+    }
+
+    /// With their usage. All the reads are under way at once.
+    fn read_batch(images: &[ImageRef]) -> Result<Vec<(Self, Option<u64>)>> {
+        let stocks: Vec<Self> = answers(images.iter().map(Self::ask))?.into_iter().flatten().collect();
+        let usage = answers(stocks.iter().map(|stock| stock.image.ask_allocated(&stock.header)))?;
+        Ok(stocks.into_iter().zip(usage).collect())
+    }
+
+    fn summary(&self, session: &Session, used: Option<u64>) -> Result<Summary> {
         let (image, record) = (&self.image, self.record.as_ref());
         let own_id = record.map(|record| session.id_of(&image.pool, record));
         let source = record.and_then(|record| source_of(session, &image.pool, record)).map(|id| id.to_string());
@@ -108,7 +143,7 @@ impl Stock {
             cluster: session.cluster.id.clone(),
             image: image.to_string(),
             size: self.header.size,
-            used: image.allocated(&self.header)?,
+            used,
             created: self.header.created,
             holders: self.attachment.iter().flat_map(|record| &record.holders).map(Into::into).collect(),
             parent: source.or(record.and_then(|record| record.content_source.clone())),
@@ -153,9 +188,10 @@ impl Controller {
         let mut all = self.in_each(scope, |session| {
             let mut images = images(session)?;
             images.retain(|image| trailing_uuid(graph::owner_of_intermediate(&image.name)).is_some());
-            let found = in_parallel(&images, |image| {
-                let Some(stock) = Stock::read(image)? else { return Ok(None) };
-                Ok(Some((stock.record.is_some().then(|| stock.summary(session)).transpose()?, stock)))
+            let batches: Vec<_> = images.chunks(BATCH).map(Stock::read_batch).collect::<Result<_>>()?;
+            let stocks: Vec<&(Stock, Option<u64>)> = batches.iter().flatten().collect();
+            let found = in_parallel(&stocks, |&(stock, used)| {
+                Ok(Some((stock.record.is_some().then(|| stock.summary(session, *used)).transpose()?, stock)))
             })?;
             let by_link: HashMap<_, _> =
                 found.iter().map(|entry| ((entry.1.image.pool.id(), entry.1.image.id.clone()), entry)).collect();
@@ -169,7 +205,7 @@ impl Controller {
                 let source = summary.as_ref().or_else(|| parent_of(parent)?.0.as_ref())?;
                 (source.parent.as_deref() != Some(own)).then(|| source.id.clone())
             };
-            let complete = |(summary, stock): &(Option<Summary>, Stock)| {
+            let complete = |(summary, stock): &(Option<Summary>, &Stock)| {
                 let (summary, is_ours) = (summary.clone()?, stock.record.as_ref()?.instance.is_some());
                 let parent = summary.parent.clone().or_else(|| linked(stock, &summary.id).filter(|_| !is_ours));
                 Some(Summary { parent, ..summary })
@@ -185,8 +221,8 @@ impl Controller {
         self.with_volume(id, |session, volume| {
             let gone = || error!(NotFound, "volume {id} has just been deleted.");
             let (image, stock) = (&volume.image, Stock::read(&volume.image)?.ok_or_else(gone)?);
-            let mut summary = stock.summary(session)?;
-            summary.used = Some(summary.used.map_or_else(|| image.inspect()?.allocated(), Ok)?);
+            let used = image.ask_allocated(&stock.header)?()?.map_or_else(|| image.inspect()?.allocated(), Ok)?;
+            let summary = stock.summary(session, Some(used))?;
             let info = volume
                 .record
                 .as_ref()
