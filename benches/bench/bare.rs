@@ -53,10 +53,36 @@ impl Bare {
         Self(pool)
     }
 
-    /// What each step of the journal costs.
-    pub fn write_durably(&self) {
-        // SAFETY: the context and the names are valid, and the length is the value's.
-        check(unsafe { sys::rados_setxattr(self.0, c"floor".as_ptr(), c"key".as_ptr(), c"value".as_ptr(), 5) });
+    /// A durable write of a key that must not exist yet, as when two controllers may want one name.
+    fn claim(&self, object: &str, key: &str) {
+        let (object, equal) = (c_string(object), u8::try_from(sys::LIBRADOS_CMPXATTR_OP_EQ).unwrap());
+        let (text, length) = (key.as_ptr().cast(), key.len());
+        // SAFETY: the operation is made, used and freed, in that order, and each pointer comes with its length.
+        unsafe {
+            let write = sys::rados_create_write_op();
+            sys::rados_write_op_create(write, sys::LIBRADOS_CREATE_IDEMPOTENT.cast_signed(), ptr::null());
+            sys::rados_write_op_omap_cmp2(write, text, equal, text, length, 0, ptr::null_mut());
+            sys::rados_write_op_omap_set2(
+                write,
+                &raw const text,
+                &raw const text,
+                &raw const length,
+                &raw const length,
+                1,
+            );
+            check(sys::rados_write_op_operate(write, self.0, object.as_ptr(), ptr::null_mut(), 0));
+            sys::rados_release_write_op(write);
+        }
+    }
+
+    /// The floor of a create: the image, and writes that stand for its reservation, labels, record and name.
+    pub fn create_with_writes(&self, name: &str) -> Volume {
+        self.claim("floor", &format!("reservation.{name}"));
+        let volume = self.create(name);
+        self.claim(&format!("floor.labels.{name}"), "labels");
+        self.claim(&format!("floor.record.{name}"), "record");
+        self.claim("floor", name);
+        volume
     }
 
     fn with_image(&self, volume: &Volume, work: impl FnOnce(sys::rbd_image_t) -> c_int) {

@@ -31,29 +31,38 @@ pub fn calls(site: &Site, report: &mut Report) {
     let [mut create, mut expand, mut delete, mut creates, mut deletes] =
         [("Create", 0.5), ("Expand", 0.5), ("Delete", 0.4), ("100 creates at once", 0.6), ("100 deletes at once", 0.5)]
             .map(|(name, limit)| Figure::new(name, "ms", Some(limit)));
-    let mut write = Figure::new("One small write", "ms", None);
+    let [mut create_floor, mut creates_floor] =
+        ["A create with four small writes", "100 of those at once"].map(|name| Figure::new(name, "ms", None));
     drivers.iter().for_each(|driver| driver.delete(&driver.create("first")));
-    for (_, contender) in turns(&drivers, &bare, ROUNDS) {
+    for (round, contender) in turns(&drivers, &bare, ROUNDS) {
         settle();
-        (0..CALLS_PER_TURN).for_each(|_| write.of(BARE).time(|| bare.write_durably()));
         let name = contender.name();
         let volumes: Vec<Volume> =
             (0..CALLS_PER_TURN).map(|index| create.of(name).time(|| contender.create(&format!("v{index}")))).collect();
         volumes.iter().for_each(|volume| expand.of(name).time(|| contender.expand(volume)));
         volumes.iter().for_each(|volume| delete.of(name).time(|| contender.delete(volume)));
+        if name == BARE {
+            let floor = |index| create_floor.of(BARE).time(|| bare.create_with_writes(&format!("v{round}-{index}")));
+            (0..CALLS_PER_TURN).map(floor).collect::<Vec<_>>().iter().for_each(|volume| bare.delete(volume));
+        }
     }
-    for (_, contender) in turns(&drivers, &bare, BURSTS) {
+    for (round, contender) in turns(&drivers, &bare, BURSTS) {
         settle();
         let volumes =
             creates.of(contender.name()).time(|| at_once(100, |index| contender.create(&format!("v{index}"))));
         deletes.of(contender.name()).time(|| at_once(100, |index| contender.delete(&volumes[index])));
+        if contender.name() == BARE {
+            let floor = || at_once(100, |index| bare.create_with_writes(&format!("burst{round}-{index}")));
+            let volumes = creates_floor.of(BARE).time(floor);
+            at_once(100, |index| bare.delete(&volumes[index]));
+        }
     }
     settle();
     let mut memory = Figure::new("Peak memory after those", "MiB", Some(0.5));
     for driver in &drivers {
         memory.of(driver.name()).0.push(f64::from(driver.plugin.status("VmHWM")) / 1024.0);
     }
-    report.figures.extend([write, create, expand, delete, creates, deletes, memory]);
+    report.figures.extend([create, expand, delete, creates, deletes, memory, create_floor, creates_floor]);
 }
 
 pub fn snapshots(site: &Site, report: &mut Report) {
