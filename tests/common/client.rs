@@ -413,7 +413,8 @@ impl Client {
 
 /// Repeats a call for as long as the plugin says that its work, or someone else's, is still going on.
 pub fn patiently<T>(mut call: impl FnMut() -> Answer<T>) -> Answer<T> {
-    for _ in 0..3 {
+    // One key derivation can take a minute on a busy emulated CPU, and a first stage makes several.
+    for _ in 0..8 {
         match call() {
             Err(status) if matches!(status.code(), Code::Aborted | Code::DeadlineExceeded) => {
                 eprintln!("repeating after: {}", status.message())
