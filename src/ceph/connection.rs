@@ -47,6 +47,9 @@ const SETTINGS: [(&str, &str); 13] = [
     ("err_to_stderr", "false"),
 ];
 
+/// Over msgr v1, librados 20 misses about one rejection of a key in three. It asks again every 3 s by default.
+const ASK_EVERY_SECOND: (&str, &str) = ("mon_client_hunt_interval", "1");
+
 pub struct Connection {
     pub(super) handle: sys::rados_t,
     pub cluster_id: String,
@@ -65,17 +68,17 @@ unsafe impl Sync for Connection {}
 impl Connection {
     pub(super) fn open(cluster_id: &str, monitors: &[Monitor], credentials: &Credentials) -> Result<Arc<Self>> {
         progress(format_args!("connecting to the monitors of cluster {cluster_id:?}"));
-        let through =
-            |chosen: &[Monitor]| Self::sign_in(cluster_id, monitors, credentials, &resolve(cluster_id, chosen)?);
-        through(monitors).or_else(|error| {
+        let through = |chosen: &[Monitor], extra: Option<(&str, &str)>| {
+            Self::sign_in(cluster_id, monitors, credentials, &resolve(cluster_id, chosen)?, extra)
+        };
+        through(monitors, None).or_else(|error| {
             if error.errno != Some(Errno::ETIMEDOUT) {
                 return Err(error);
             }
-            // librados reports a rejected key only once each monitor that it asked has answered, and version 20
-            // now and then not even then.
+            // librados reports a rejected key only once each monitor that it asked has answered.
             let reached = open_ports(monitors).into_iter().filter(|(_, ports)| !ports.is_empty());
             let answering: Vec<Monitor> = reached.map(|(monitor, _)| monitor.clone()).collect();
-            if answering.is_empty() { Err(error) } else { through(&answering) }
+            if answering.is_empty() { Err(error) } else { through(&answering, Some(ASK_EVERY_SECOND)) }
         })
     }
 
@@ -84,6 +87,7 @@ impl Connection {
         monitors: &[Monitor],
         credentials: &Credentials,
         addresses: &str,
+        extra: Option<(&str, &str)>,
     ) -> Result<Arc<Self>> {
         let user = c_string(&format!("client.{}", credentials.user))?;
         let mut handle = ptr::null_mut();
@@ -101,7 +105,7 @@ impl Connection {
             stale: AtomicBool::new(false),
             gate: Gate::default(),
         });
-        for (name, value) in SETTINGS.into_iter().chain([("mon_host", addresses)]) {
+        for (name, value) in SETTINGS.into_iter().chain([("mon_host", addresses)]).chain(extra) {
             connection.set(name, value)?;
         }
         connection.set("key", credentials.key.base64().expose_secret())?;

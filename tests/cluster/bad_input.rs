@@ -16,7 +16,9 @@ fn a_missing_pool_a_wrong_key_and_silent_monitors_read_differently() {
     );
 
     let mostly_down = json!([MONITOR, "192.0.2.1:7", "192.0.2.1:9"]);
-    for (user, monitors) in [("nobody", json!([MONITOR])), ("csi", json!([MONITOR])), ("csi", mostly_down)] {
+    let only_v1 = json!([format!("{MONITOR}:6789")]);
+    let cases = [("nobody", json!([MONITOR])), ("csi", json!([MONITOR])), ("csi", only_v1), ("csi", mostly_down)];
+    for (user, monitors) in cases {
         site.configure(|cluster| cluster["monitors"] = monitors);
         let secrets = strings(&[("userID", user), ("userKey", UNKNOWN_KEY)]);
         let answer = plugin.create_with("db", |request| request.secrets = secrets);
